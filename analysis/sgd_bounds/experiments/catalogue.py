@@ -8,11 +8,12 @@ from sgd_bounds.experiments.error_bounds import ErrorBounds
 from sgd_bounds.experiments.perturbation import Perturbation
 from sgd_bounds.experiments.prediction import Prediction
 from sgd_bounds.experiments.supersamples import Supersamples
+from sgd_bounds.experiments.tuning import Tuning
 from sgd_bounds.settings import SettingError, build
 
 DESIGNS: dict[str, type[Design]] = {
     design.name: design
-    for design in (DeepNetworks, DoubleDescent, Clipping, Perturbation, ErrorBounds, Prediction, Supersamples)
+    for design in (DeepNetworks, DoubleDescent, Clipping, Tuning, Perturbation, ErrorBounds, Prediction, Supersamples)
 }
 
 

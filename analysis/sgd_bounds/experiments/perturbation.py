@@ -13,7 +13,7 @@ from sgd_bounds.measure import hessian_trace, perturbed_losses
 from sgd_bounds.progress import progress
 from sgd_bounds.results.checkpoint import Checkpoint
 from sgd_bounds.results.experiment import Experiment
-from sgd_bounds.settings import choice, count, optional, setting, several
+from sgd_bounds.settings import FLAG, choice, count, optional, setting, several
 from sgd_bounds.training.loop import restore, seconds_per_example, state
 from sgd_bounds.training.methods import Regularized, RegularizedLearner
 
@@ -33,6 +33,7 @@ _OWN = {  # a method's settings stay out of the other rows, so that changing one
     "dropout": ["dropout"],
     "label_smoothing": ["smoothing"],
     "flooding": ["flood"],
+    "mixup": ["alpha"],
     "adversarial": ["epsilon"],
     "amp": ["amp_radius", "amp_lr"],
     "gmp3": ["rho", "sigma"],
@@ -43,17 +44,20 @@ _OWN = {  # a method's settings stay out of the other rows, so that changing one
 @attrs.frozen(kw_only=True)
 class Cell(Regularized):
     sample_size: int = setting(1000, count(4, 10**5), "Training examples for the Hessian trace and the flatness.")
+    held_out: bool = setting(False, FLAG, "Score on n further training images, and leave the test images alone.")
 
     def miniature(self) -> Self:
         # Thirteen BatchNorm layers amplify rounding so fast that only a few short steps are reproducible.
         return self.shrunk(sample_size=12, n=16, epochs=4, lr=self.lr / 100, width=2)
 
     def check_data(self) -> None:
-        self.require_examples(1)
+        self.require_examples(1 + self.held_out)
 
 
 def measure(run: Cell, device: torch.device, checkpoint: Checkpoint) -> pd.DataFrame:
-    learner = RegularizedLearner(run, *run.samples("train", device, size=run.n))
+    train, *spare = run.samples("train", device, size=run.n, count=1 + run.held_out)
+    unseen = {"held_out": spare[0]} if spare else {"test": run.samples("test", device, size=run.test_size)[0]}
+    learner = RegularizedLearner(run, train)
     notes = checkpoint.resume() or {"epoch": 0, "rows": []}
     restore([learner], checkpoint.weights)
     rows: list[Row] = notes["rows"]
@@ -62,13 +66,15 @@ def measure(run: Cell, device: torch.device, checkpoint: Checkpoint) -> pd.DataF
             step = (epoch + 1) * run.steps_per_epoch
             rows.append(row("objective", step, require_bounded(torch.stack(list(learner.epoch(epoch))), step).mean()))
             checkpoint.save(state([learner]), {"epoch": epoch + 1, "rows": rows})
-        for part, sample in [("train", learner.sample), ("test", run.samples("test", device, size=run.test_size)[0])]:
+        for part, sample in ({"train": train} | unseen).items():
             losses, right = learner.evaluate(sample.inputs, sample.labels)
             rows.append(row("loss", run.steps, require_bounded(losses, run.steps).double().mean(), part=part))
             rows.append(row("accuracy", run.steps, right.double().mean(), part=part))
     except Diverged as error:
         return table([*rows, row("diverged", error.step, 1)])
-    problem = learner.model, F.cross_entropy, learner.sample.first(run.sample_size)
+    if run.held_out:
+        return table(rows)
+    problem = learner.model, F.cross_entropy, train.first(run.sample_size)
     rows.append(row("hessian_trace", run.steps, hessian_trace(*problem, draws=8, seed=run.stream("trace")).value))
     perturbed = perturbed_losses(*problem, sigmas=NOISE_GRID, draws=4, seed=run.stream("flatness")).loss
     return table(rows + [row("perturbed_loss", run.steps, loss, part="train", s=s) for s, loss in perturbed.items()])
@@ -126,6 +132,7 @@ class Perturbation(Design):
     dropout: float | None = override(Cell, "dropout", "Dropout: the rate after every hidden ReLU.")
     smoothing: float | None = override(Cell, "smoothing")
     flood: float | None = override(Cell, "flood")
+    alpha: float | None = override(Cell, "alpha")
     epsilon: float | None = override(Cell, "epsilon")
     amp_radius: float | None = override(Cell, "amp_radius")
     amp_lr: float | None = override(Cell, "amp_lr")
@@ -138,9 +145,14 @@ class Perturbation(Design):
     def points(self) -> list[tuple[dict[str, Any], list[Any]]]:
         points = []
         for dataset, values in self.recipes().items():
-            for name, (label, changes) in ROWS.items():
+            for name, (label, _) in ROWS.items():
                 if name == "erm" or name in (self.methods or ROWS):
-                    others = {setting for own in _OWN.values() for setting in own} - set(_OWN.get(name, []))
-                    own = {key: value for key, value in values.items() if key not in others}
-                    points.append(({"dataset": dataset, "method": label}, self.repeats(own, own["seeds"], **changes)))
+                    runs = self.repeats(settings_of(name, values), values["seeds"])
+                    points.append(({"dataset": dataset, "method": label}, runs))
         return points
+
+
+def settings_of(name: str, values: dict[str, Any]) -> dict[str, Any]:
+    """What the row `name` takes from a recipe."""
+    others = {setting for own in _OWN.values() for setting in own} - set(_OWN.get(name, []))
+    return {key: value for key, value in values.items() if key not in others} | ROWS[name][1]

@@ -5,6 +5,7 @@ from collections.abc import Callable
 import attrs
 import torch
 import torch.nn.functional as F
+from scipy.special import betaincinv
 from torch import Tensor, nn
 
 from sgd_bounds.settings import choice, count, real, setting
@@ -37,8 +38,9 @@ def flooding(model: nn.Module, inputs: Tensor, labels: Tensor, recipe: "Regulari
 
 
 def mixup(model: nn.Module, inputs: Tensor, labels: Tensor, recipe: "Regularized") -> Tensor:
-    """Zhang et al. (2018), with one Beta(1, 1) weight, which is uniform, for each example."""
-    share, other = torch.rand(len(labels), device=inputs.device), torch.randperm(len(labels), device=inputs.device)
+    """Zhang et al. (2018), with one Beta(α, α) weight for each example: a quantile, so every α has the same draws."""
+    level, other = torch.rand(len(labels), device=inputs.device), torch.randperm(len(labels), device=inputs.device)
+    share = torch.from_numpy(betaincinv(recipe.alpha, recipe.alpha, level.cpu().double().numpy())).to(inputs)
     outputs = model(inputs[other].lerp(inputs, share.view(-1, 1, 1, 1)))
     own, others = (F.cross_entropy(outputs, y, reduction="none") for y in (labels, labels[other]))
     return _backward(others.lerp(own, share).mean())
@@ -80,6 +82,7 @@ class Regularized(Recipe):
     method: str = setting("erm", choice(*METHODS), "The training method.")
     smoothing: float = setting(0.2, real(0, 1), "Label smoothing: the mass moved to the wrong classes.")
     flood: float = setting(0.02, real(0, 10), "Flooding: the level of the loss.")
+    alpha: float = setting(1.0, real(1e-3, 100), "MixUp: the weights are Beta(α, α); a small α mixes little.")
     epsilon: float = setting(1 / 255, real(0, 10), "Adversarial training: the most that a standardised pixel moves.")
     amp_radius: float = setting(0.1, real(0, 100, above=True), "AMP: the most that each tensor of weights moves.")
     amp_lr: float = setting(0.2, real(0, 100), "AMP: the rate of the uphill step.")

@@ -5,7 +5,8 @@ import torch.nn.functional as F
 from torch import nn
 
 import sgd_bounds as sb
-from sgd_bounds.measure import gradient_sensitivities, perturbed_losses
+from sgd_bounds.measure import estimate as estimate_module
+from sgd_bounds.measure import gradient_sensitivities, perturbed_losses, sensitivity
 
 
 @pytest.fixture
@@ -101,3 +102,19 @@ def test_the_standard_error_is_the_spread_over_seeds(zoo, network, measure, opti
     estimates = [measure(model, loss_fn, loader, seed=seed, **options) for seed in range(60)]
     reported = np.sqrt(np.mean([estimate.stderr**2 for estimate in estimates]))
     assert np.std([estimate.value for estimate in estimates], ddof=1) == pytest.approx(reported, rel=0.3)
+
+
+@pytest.mark.parametrize(("first", "pays"), [(1.0, True), (0.0, False)])
+def test_a_control_variate_sharpens_the_sensitivity_and_leaves_it_unbiased(first, pays, monkeypatch):
+    monkeypatch.setattr(sensitivity, "FEW", 32)
+    torch.manual_seed(0)
+    x, model = torch.randn(256, 3).double() * torch.arange(1, 4), nn.Linear(3, 1, bias=False).double()
+    x[:32] *= first  # examples that are all zero say nothing about the others
+    problem, truth = (model, F.mse_loss, (x, x[:, :1])), 0.3**2 * (2 * x.T @ x / len(x)).square().sum().item()
+    monkeypatch.setattr(estimate_module, "MOST_DRAWS", 16)
+    estimates = [sb.gradient_sensitivity(*problem, sigma=0.3, seed=seed) for seed in range(40)]
+    plain = [sb.gradient_sensitivity(*problem, sigma=0.3, seed=seed, draws=20) for seed in range(40)]
+    values, reported = [x.value for x in estimates], np.sqrt(np.mean([x.stderr**2 for x in estimates]))
+    assert abs(np.mean(values) - truth) < 4 * reported / 40**0.5
+    assert np.std(values, ddof=1) == pytest.approx(reported, rel=0.35)
+    assert (reported < 0.6 * np.sqrt(np.mean([x.stderr**2 for x in plain]))) == pays

@@ -13,6 +13,7 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+from torch.overrides import TorchFunctionMode
 
 
 def _suits_onednn(tensor: Tensor, multiplications: int) -> bool:
@@ -26,6 +27,13 @@ def linear(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     if input.ndim == weight.ndim == 2 and _suits_onednn(input, len(input) * weight.numel()):
         return F.linear(input.contiguous().to_mkldnn(), weight, bias).to_dense()
     return F.linear(input, weight, bias)
+
+
+class FastLinear(TorchFunctionMode):
+    """Inside, every dense layer runs through `linear`."""
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        return (linear if func is F.linear else func)(*args, **(kwargs or {}))
 
 
 def row_squares(tensor: Tensor, n: int) -> Tensor:

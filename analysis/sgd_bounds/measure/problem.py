@@ -15,7 +15,6 @@ from sgd_bounds.measure.batches import Batch, Data, batches, each, tensors
 from sgd_bounds.measure.checks import agree, require_finite
 from sgd_bounds.measure.layers import CONVOLUTIONS
 from sgd_bounds.measure.loss import NOT_A_MEAN, ExampleLoss, Loss
-from sgd_bounds.measure.loss import flat as flat
 from sgd_bounds.measure.sandbox import sandbox, state
 from sgd_bounds.progress import progress
 

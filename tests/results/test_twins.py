@@ -7,7 +7,8 @@ import torch
 import torch.nn.functional as F
 from torch.nn.utils import parameters_to_vector
 
-from sgd_bounds.bounds.pairs import Pairs, mean_interval
+from sgd_bounds.bounds.intervals import mean_interval
+from sgd_bounds.bounds.pairs import Pairs
 from sgd_bounds.experiments.catalogue import DESIGNS
 from sgd_bounds.experiments.clipping import Arms, Clipping
 from sgd_bounds.experiments.twins import TWINS, Pair

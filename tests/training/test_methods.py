@@ -57,6 +57,14 @@ def test_mixup_mixes_labels_as_it_mixes_inputs():
     assert_gradient(own, model, F.cross_entropy(model(seen), mixed))
 
 
+@pytest.mark.parametrize("alpha", [0.1, 1])
+def test_mixup_weights_have_the_variance_of_their_beta_law(alpha):
+    torch.manual_seed(0)
+    inputs, labels = torch.eye(1000).view(1000, 1, 1, 1000), torch.zeros(1000).long()
+    _, seen = applied(methods.mixup, nn.Sequential(nn.Flatten(), nn.Linear(1000, 2)), inputs, labels, alpha=alpha)
+    assert seen.flatten(1).diagonal().var().item() == pytest.approx(1 / (4 * (2 * alpha + 1)), rel=0.1)
+
+
 def test_adversarial_inputs_lie_uphill_within_epsilon(problem):
     model, inputs, labels = problem
     own, seen = applied(methods.adversarial, *problem, epsilon=1e-6)

@@ -2,32 +2,13 @@
 
 from collections.abc import Callable, Sequence
 from functools import cached_property
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 import pandas as pd
-from scipy import stats
 
 from sgd_bounds.bounds import formulas
-
-
-class Interval(NamedTuple):
-    """An estimate and its 95% confidence interval."""
-
-    value: float
-    low: float
-    high: float
-
-
-def mean_interval(values: Any) -> Interval:
-    """Student's interval for the mean of independent values.
-
-    >>> [round(x, 2) for x in mean_interval([1.0, 2.0, 3.0])]
-    [2.0, -0.48, 4.48]
-    """
-    values = np.asarray(values, dtype=float)
-    half = stats.t.ppf(0.975, len(values) - 1) * stats.sem(values) if len(values) > 1 else np.nan
-    return Interval(float(values.mean()), float(values.mean() - half), float(values.mean() + half))
+from sgd_bounds.bounds.intervals import Interval, jackknife, margin
 
 
 class Pairs:
@@ -57,8 +38,7 @@ class Pairs:
         everyone, value = range(len(self.tables)), statistic(self)
         others = np.array([statistic(self.subset(*(j for j in everyone if j != i))) for i in everyone])
         positive = value > 0 and (others > 0).all()
-        spread = mean_interval(np.log(others) if positive else others)
-        half = (spread.high - spread.value) * (len(others) - 1)
+        half = margin(jackknife(np.log(others) if positive else others), len(others))
         if positive:
             return Interval(value, value * np.exp(-half), value * np.exp(min(half, 100)))
         return Interval(value, value - half, value + half)
@@ -153,12 +133,17 @@ class Pairs:
             endpoint_bound=formulas.information_term(formulas.endpoint_information(self.Q, s=s, **size), n=self.n, R=R),
         )
 
+    def chosen_noise(self, bound: str) -> float:
+        """The s at which a rigorous bound is least on the first pair, which is the pilot."""
+        pilot = self.subset(0).by_noise
+        return (pilot[bound] + pilot.flatness).idxmin()
+
     def bounds(self) -> pd.DataFrame:
         """A row for the gap and each bound, with its interval and its two terms.
 
         The first pair chooses each rigorous bound's s, and the others are reported. Rows with no s use all pairs.
         """
-        pilot, reported = self.subset(0).by_noise, self.subset(*range(1, len(self.tables)))
+        reported = self.subset(*range(1, len(self.tables)))
         eq2_terms = {"first_term": 2 * self.eq2 / 3, "flatness_term": self.eq2 / 3, "s": self.eq2_noise}
         rows = {
             "gap": self.interval(lambda pairs: pairs.gap)._asdict(),
@@ -166,7 +151,7 @@ class Pairs:
             "eq2": self.interval(lambda pairs: pairs.eq2)._asdict() | eq2_terms,
         }
         for name in ("lemma3", "path_bound", "endpoint_bound"):
-            s = (pilot[name] + pilot.flatness).idxmin()
+            s = self.chosen_noise(name)
             total = reported.interval(lambda pairs: pairs.by_noise.loc[s, [name, "flatness"]].sum())  # noqa: B023
             terms = reported.by_noise.loc[s]
             rows[name] = total._asdict() | {"first_term": terms[name], "flatness_term": terms.flatness, "s": s}

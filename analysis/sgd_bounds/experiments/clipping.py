@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from sgd_bounds.experiments.deep_networks import PROFILES
-from sgd_bounds.experiments.design import Design, Profile, override
+from sgd_bounds.experiments.design import NetworkDesign, Profile, override
 from sgd_bounds.experiments.rows import Diverged, Row, curves, require_bounded, row, table
 from sgd_bounds.progress import progress
 from sgd_bounds.results.checkpoint import Checkpoint
@@ -122,7 +122,7 @@ _LENGTHS = {
 
 
 @attrs.frozen(kw_only=True, slots=False)
-class Clipping(Design):
+class Clipping(NetworkDesign):
     name = "clipping"
     experiment = Experiment("clipping", Arms, measure, seconds)
     profiles: ClassVar[dict[str, Profile]] = {
@@ -140,15 +140,8 @@ class Clipping(Design):
     start_epoch: int | None = override(Arms, "start_epoch")
     mnist_width: int | None = override(Arms, "width", "Hidden units of the MLP.")
     cifar10_width: int | None = override(Arms, "width", "AlexNet's first filters.")
-    n: int | None = override(Arms, "n")
-    epochs: int | None = override(Arms, "epochs")
-    lr: float | None = override(Arms, "lr")
-    batch_size: int | None = override(Arms, "batch_size")
     dropout: float | None = override(Arms, "dropout")
-    head: int | None = override(Arms, "head")
-    test_size: int | None = override(Arms, "test_size")
     probe_size: int | None = override(Arms, "probe_size")
-    synthetic: bool | None = override(Arms, "synthetic")
 
     def points(self) -> list[tuple[dict[str, Any], list[Any]]]:
         return [

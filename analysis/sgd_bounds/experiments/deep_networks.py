@@ -4,7 +4,7 @@ from typing import Any, ClassVar
 
 import attrs
 
-from sgd_bounds.experiments.design import Design, Profile, override
+from sgd_bounds.experiments.design import NetworkDesign, Profile, override
 from sgd_bounds.experiments.twins import TWINS, Pair
 from sgd_bounds.settings import choice, count, optional, real, setting, several
 
@@ -41,7 +41,7 @@ _WIDTHS = optional(several(count(1, 16384)))
 
 
 @attrs.frozen(kw_only=True, slots=False)
-class PairDesign(Design):
+class PairDesign(NetworkDesign):
     """What the designs made of pairs have in common."""
 
     experiment = TWINS
@@ -52,15 +52,8 @@ class PairDesign(Design):
     pairs: int | None = setting(None, optional(count(3, 1000)), "Independent repetitions at each point.")
     mnist_width: int | None = override(Pair, "width", "Hidden units of the MLP, where width is not varied.")
     cifar10_width: int | None = override(Pair, "width", "AlexNet's first filters, where width is not varied.")
-    n: int | None = override(Pair, "n")
-    epochs: int | None = override(Pair, "epochs")
-    lr: float | None = override(Pair, "lr")
-    batch_size: int | None = override(Pair, "batch_size")
     dropout: float | None = override(Pair, "dropout")
-    head: int | None = override(Pair, "head")
-    test_size: int | None = override(Pair, "test_size")
     probe_size: int | None = override(Pair, "probe_size")
-    synthetic: bool | None = override(Pair, "synthetic")
 
 
 @attrs.frozen(kw_only=True, slots=False)

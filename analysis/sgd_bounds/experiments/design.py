@@ -6,6 +6,7 @@ import attrs
 
 from sgd_bounds.results.experiment import Experiment
 from sgd_bounds.settings import SEED, SettingError, choice, optional, setting
+from sgd_bounds.training.recipe import Recipe
 
 Profile = dict[str, dict[str, Any]]  # for each data set, the settings of its runs and the grids over them
 
@@ -66,3 +67,16 @@ def override(settings: type, name: str, doc: str | None = None) -> Any:
     """A field of a design that, unless it is None, replaces the setting `name` of its runs."""
     metadata = attrs.fields_dict(settings)[name].metadata
     return setting(None, optional(metadata["kind"]), doc or metadata["doc"])
+
+
+@attrs.frozen(kw_only=True, slots=False)
+class NetworkDesign(Design):
+    """A design whose runs are the talk's networks, with the settings that all of those have."""
+
+    n: int | None = override(Recipe, "n")
+    epochs: int | None = override(Recipe, "epochs")
+    lr: float | None = override(Recipe, "lr")
+    batch_size: int | None = override(Recipe, "batch_size")
+    head: int | None = override(Recipe, "head")
+    test_size: int | None = override(Recipe, "test_size")
+    synthetic: bool | None = override(Recipe, "synthetic")

@@ -9,21 +9,18 @@ from typing import Any, Self
 import attrs
 import pandas as pd
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
 
 from sgd_bounds.experiments.design import Design, override
-from sgd_bounds.experiments.rows import Diverged, Row, require_bounded, row, table
-from sgd_bounds.measure import perturbed_losses
+from sgd_bounds.experiments.rows import Row, layer_spreads, perturbed, require_bounded, resumable, row
 from sgd_bounds.measure.loss import flat
-from sgd_bounds.progress import progress
 from sgd_bounds.results.checkpoint import Checkpoint
 from sgd_bounds.results.experiment import Experiment
 from sgd_bounds.settings import FLAG, choice, count, optional, setting, several
 from sgd_bounds.training import data
-from sgd_bounds.training.loop import Learner, restore, seconds_per_example, state
+from sgd_bounds.training.loop import Learner, seconds_per_example
 from sgd_bounds.training.pooled import Annealed, Pooled, upright, whitened
-from sgd_bounds.training.recipe import Recipe, Sample
+from sgd_bounds.training.recipe import Recipe
 
 NOISE_GRID = [0.0, 0.25, 0.35, 0.5, 0.7, 1.0, 1.4, 2.0]  # features have unit length, so s is the noise on each logit
 
@@ -52,17 +49,7 @@ class PooledPair(Recipe):
 
 def measure(run: PooledPair, device: torch.device, checkpoint: Checkpoint) -> pd.DataFrame:
     twins: list[Learner] = [Annealed(run, sample) for sample in run.samples("train", device, size=run.n, count=2)]
-    notes = checkpoint.resume() or {"epoch": 0, "rows": []}
-    restore(twins, checkpoint.weights)
-    rows = notes["rows"]
-    try:
-        for epoch in progress(range(notes["epoch"], run.epochs), "Epochs"):
-            rows += _epoch(twins, epoch, run)
-            checkpoint.save(state(twins), {"epoch": epoch + 1, "rows": rows})
-        rows += _final(twins, run.samples("test", device, size=run.test_size)[0], run)
-    except Diverged as error:
-        rows.append(row("diverged", error.step, 1))
-    return table(rows)
+    return resumable(twins, checkpoint, lambda epoch: _epoch(twins, epoch, run), _final(twins, run))
 
 
 def _epoch(twins: list[Learner], epoch: int, run: PooledPair) -> list[Row]:
@@ -79,18 +66,16 @@ def _epoch(twins: list[Learner], epoch: int, run: PooledPair) -> list[Row]:
     return [row("V_sum", step, sum(variances) / run.lr**2)]
 
 
-def _final(twins: list[Learner], test: Sample, run: PooledPair) -> Iterator[Row]:
-    step, starts = run.steps, run.network(twins[0].device).parameters()
-    for (name, a), b, start in zip(twins[0].model.named_parameters(), twins[1].weights, starts, strict=True):
-        yield row("layer_Q", step, (a - b).detach().double().square().sum() / 2, part=name)
-        yield row("layer_size", step, a.numel(), part=name)
-        yield row("layer_travel", step, ((a - start).norm() / start.norm()).detach(), part=name)
+def _final(twins: list[Learner], run: PooledPair) -> Iterator[Row]:
+    device = twins[0].device
+    (test,) = run.samples("test", device, size=run.test_size)
+    yield from layer_spreads(twins)
+    for (name, end), start in zip(twins[0].model.named_parameters(), run.network(device).parameters(), strict=True):
+        yield row("layer_travel", run.steps, ((end - start).norm() / start.norm()).detach(), part=name)
     for twin, learner in enumerate(twins):
         for part, examples in [("train", learner.sample.first(run.sample_size)), ("test", test[:2])]:
-            options: Any = {"sigmas": NOISE_GRID, "draws": 1, "seed": run.stream("noise", twin, part)}
-            for quantity, values in perturbed_losses(learner.model, F.cross_entropy, examples, **options).items():
-                for s, value in zip(NOISE_GRID, values, strict=True):
-                    yield row(f"perturbed_{quantity}", step, value, twin=twin, part=part, s=s)
+            seed = run.stream("noise", twin, part)
+            yield from perturbed(learner, examples, twin, part, sigmas=NOISE_GRID, draws=1, seed=seed)
 
 
 def seconds(run: PooledPair, device: torch.device) -> float:

@@ -1,5 +1,6 @@
 """Table 1: VGG16 trained by nine methods on three data sets, and how flat each result is."""
 
+from collections.abc import Iterator
 from typing import Any, ClassVar, Self
 
 import attrs
@@ -7,15 +8,15 @@ import pandas as pd
 import torch
 import torch.nn.functional as F
 
-from sgd_bounds.experiments.design import Design, Profile, override
-from sgd_bounds.experiments.rows import Diverged, Row, require_bounded, row, table
+from sgd_bounds.experiments.design import NetworkDesign, Profile, override
+from sgd_bounds.experiments.rows import Row, require_bounded, resumable, row
 from sgd_bounds.measure import hessian_trace, perturbed_losses
-from sgd_bounds.progress import progress
 from sgd_bounds.results.checkpoint import Checkpoint
 from sgd_bounds.results.experiment import Experiment
 from sgd_bounds.settings import FLAG, choice, count, optional, setting, several
-from sgd_bounds.training.loop import restore, seconds_per_example, state
+from sgd_bounds.training.loop import Learner, seconds_per_example
 from sgd_bounds.training.methods import Regularized, RegularizedLearner
+from sgd_bounds.training.recipe import Sample
 
 NOISE_GRID = [0.0, 0.003, 0.01, 0.03]
 ROWS: dict[str, tuple[str, dict[str, Any]]] = {  # the talk's label for each row, and its settings
@@ -58,26 +59,24 @@ def measure(run: Cell, device: torch.device, checkpoint: Checkpoint) -> pd.DataF
     train, *spare = run.samples("train", device, size=run.n, count=1 + run.held_out)
     unseen = {"held_out": spare[0]} if spare else {"test": run.samples("test", device, size=run.test_size)[0]}
     learner = RegularizedLearner(run, train)
-    notes = checkpoint.resume() or {"epoch": 0, "rows": []}
-    restore([learner], checkpoint.weights)
-    rows: list[Row] = notes["rows"]
-    try:
-        for epoch in progress(range(notes["epoch"], run.epochs), "Epochs"):
-            step = (epoch + 1) * run.steps_per_epoch
-            rows.append(row("objective", step, require_bounded(torch.stack(list(learner.epoch(epoch))), step).mean()))
-            checkpoint.save(state([learner]), {"epoch": epoch + 1, "rows": rows})
-        for part, sample in ({"train": train} | unseen).items():
-            losses, right = learner.evaluate(sample.inputs, sample.labels)
-            rows.append(row("loss", run.steps, require_bounded(losses, run.steps).double().mean(), part=part))
-            rows.append(row("accuracy", run.steps, right.double().mean(), part=part))
-    except Diverged as error:
-        return table([*rows, row("diverged", error.step, 1)])
-    if run.held_out:
-        return table(rows)
-    problem = learner.model, F.cross_entropy, train.first(run.sample_size)
-    rows.append(row("hessian_trace", run.steps, hessian_trace(*problem, draws=8, seed=run.stream("trace")).value))
-    perturbed = perturbed_losses(*problem, sigmas=NOISE_GRID, draws=4, seed=run.stream("flatness")).loss
-    return table(rows + [row("perturbed_loss", run.steps, loss, part="train", s=s) for s, loss in perturbed.items()])
+
+    def epoch(number: int) -> Iterator[Row]:
+        step = (number + 1) * run.steps_per_epoch
+        yield row("objective", step, require_bounded(torch.stack(list(learner.epoch(number))), step).mean())
+
+    return resumable([learner], checkpoint, epoch, _final(learner, {"train": train} | unseen, run))
+
+
+def _final(learner: Learner, samples: dict[str, Sample], run: Cell) -> Iterator[Row]:
+    for part, sample in samples.items():
+        losses, right = learner.evaluate(sample.inputs, sample.labels)
+        yield row("loss", run.steps, require_bounded(losses, run.steps).double().mean(), part=part)
+        yield row("accuracy", run.steps, right.double().mean(), part=part)
+    if not run.held_out:
+        problem = learner.model, F.cross_entropy, learner.sample.first(run.sample_size)
+        yield row("hessian_trace", run.steps, hessian_trace(*problem, draws=8, seed=run.stream("trace")).value)
+        for s, loss in perturbed_losses(*problem, sigmas=NOISE_GRID, draws=4, seed=run.stream("flatness")).loss.items():
+            yield row("perturbed_loss", run.steps, loss, part="train", s=s)
 
 
 def seconds(run: Cell, device: torch.device) -> float:
@@ -98,7 +97,7 @@ def _profile(sizes: tuple[int, int, int], **scale: Any) -> Profile:
 
 
 @attrs.frozen(kw_only=True, slots=False)
-class Perturbation(Design):
+class Perturbation(NetworkDesign):
     name = "perturbation"
     experiment = Experiment("perturbation", Cell, measure, seconds)
     profiles: ClassVar[dict[str, Profile]] = {
@@ -116,12 +115,7 @@ class Perturbation(Design):
     )
     methods: tuple[str, ...] | None = setting(None, optional(several(choice(*ROWS))), "Rows to set beside ERM.")
     seeds: int | None = setting(None, optional(count(1, 1000)), "Independent repetitions of each cell.")
-    n: int | None = override(Cell, "n")
-    epochs: int | None = override(Cell, "epochs")
-    lr: float | None = override(Cell, "lr")
-    batch_size: int | None = override(Cell, "batch_size")
     width: int | None = override(Cell, "width", "Filters in the first convolution; VGG16 has 64.")
-    head: int | None = override(Cell, "head")
     momentum: float | None = override(Cell, "momentum")
     weight_decay: float | None = override(Cell, "weight_decay")
     max_norm: float | None = override(Cell, "max_norm")
@@ -138,9 +132,7 @@ class Perturbation(Design):
     amp_lr: float | None = override(Cell, "amp_lr")
     rho: float | None = override(Cell, "rho")
     sigma: float | None = override(Cell, "sigma")
-    test_size: int | None = override(Cell, "test_size")
     sample_size: int | None = override(Cell, "sample_size")
-    synthetic: bool | None = override(Cell, "synthetic")
 
     def points(self) -> list[tuple[dict[str, Any], list[Any]]]:
         points = []

@@ -1,14 +1,16 @@
 """The tidy table that a run returns, and the measurements that several experiments share."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import pandas as pd
 import torch.nn.functional as F
 from torch import Tensor
 
-from sgd_bounds.measure import gradient_dispersion
-from sgd_bounds.training.loop import Learner
+from sgd_bounds.measure import gradient_dispersion, perturbed_losses
+from sgd_bounds.progress import progress
+from sgd_bounds.results.checkpoint import Checkpoint
+from sgd_bounds.training.loop import Learner, restore, state
 from sgd_bounds.training.recipe import Sample
 
 DIVERGED = 1e8  # a loss beyond this
@@ -34,6 +36,38 @@ def require_bounded(losses: Tensor, step: int) -> Tensor:
     if not losses.max() < DIVERGED:
         raise Diverged(step)
     return losses
+
+
+def resumable(
+    learners: list[Learner], checkpoint: Checkpoint, epoch: Callable[[int], Iterable[Row]], final: Iterable[Row]
+) -> pd.DataFrame:
+    """The rows of each epoch and then the `final` ones, with a checkpoint after each epoch. Divergence ends them."""
+    notes = checkpoint.resume() or {"epoch": 0, "rows": []}
+    restore(learners, checkpoint.weights)
+    rows = notes["rows"]
+    try:
+        for number in progress(range(notes["epoch"], learners[0].recipe.epochs), "Epochs"):
+            rows.extend(epoch(number))
+            checkpoint.save(state(learners), {"epoch": number + 1, "rows": rows})
+        rows.extend(final)
+    except Diverged as error:
+        rows.append(row("diverged", error.step, 1))
+    return table(rows)
+
+
+def layer_spreads(twins: list[Learner]) -> Iterator[Row]:
+    """Each tensor's share of Q and of the weights, at the end of training."""
+    step = twins[0].recipe.steps
+    for (name, a), b in zip(twins[0].model.named_parameters(), twins[1].weights, strict=True):
+        yield row("layer_Q", step, (a - b).detach().double().square().sum() / 2, part=name)
+        yield row("layer_size", step, a.numel(), part=name)
+
+
+def perturbed(learner: Learner, examples: Any, twin: int, part: str, **options: Any) -> Iterator[Row]:
+    """The trained network's losses and error at each noise level. `options` are those of `perturbed_losses`."""
+    for quantity, values in perturbed_losses(learner.model, F.cross_entropy, examples, **options).items():
+        for s, value in values.items():
+            yield row(f"perturbed_{quantity}", learner.recipe.steps, value, twin=twin, part=part, s=s)
 
 
 def curves(learner: Learner, test: Sample, step: int, run: Any, twin: int = 0) -> Iterator[Row]:

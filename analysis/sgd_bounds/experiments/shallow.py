@@ -8,9 +8,9 @@ import numpy as np
 import pandas as pd
 import torch
 from numpy.typing import ArrayLike
-from scipy import stats
 
 from sgd_bounds.bounds import formulas
+from sgd_bounds.bounds.intervals import jackknife, margin
 from sgd_bounds.devices import resolve
 from sgd_bounds.settings import SettingError, choice, count, optional, real, setting
 from sgd_bounds.training.ensemble import Ensemble, Examples, Plan, Random, simulate
@@ -129,10 +129,9 @@ def replicates(table: pd.DataFrame) -> tuple[Arrays, Arrays]:
 
 def interval(values: np.ndarray) -> dict[str, Any]:
     """A value, its jackknife standard error and its 95% interval, from replicates. One pair gives no interval."""
-    blocks = len(values) - 1
-    stderr = values[1:].std(0) * (blocks - 1) ** 0.5 if blocks else values[0] * np.nan
-    margin = stats.t.ppf(0.975, blocks - 1) * stderr
-    return {"value": values[0], "stderr": stderr, "low": values[0] - margin, "high": values[0] + margin}
+    stderr = jackknife(values[1:] if len(values) > 1 else values)
+    half = margin(stderr, len(values) - 1)
+    return {"value": values[0], "stderr": stderr, "low": values[0] - half, "high": values[0] + half}
 
 
 def count_diverged(table: pd.DataFrame) -> int:

@@ -38,7 +38,8 @@ class Tuning(Perturbation):
         points = []
         for dataset, values in self.recipes().items():
             for name, (strength, candidates) in CANDIDATES.items():
-                for value in candidates if name in wanted else ():
+                given = getattr(self, strength)  # a strength that is set is its method's only candidate
+                for value in (candidates if given is None else [given]) if name in wanted else ():
                     own = settings_of(name, values | {strength: value, "held_out": True})
                     runs = [self.run(own, replicate=_LAST - i) for i in range(values["seeds"])]
                     points.append(({"dataset": dataset, "method": name, "value": value}, runs))

@@ -15,14 +15,13 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from sgd_bounds.experiments.rows import Diverged, Row, curves, require_bounded, row, table
-from sgd_bounds.measure import gradient_sensitivities, hessian_trace, perturbed_losses
+from sgd_bounds.experiments.rows import Row, curves, layer_spreads, perturbed, require_bounded, resumable, row
+from sgd_bounds.measure import gradient_sensitivities, hessian_trace
 from sgd_bounds.measure.loss import flat
-from sgd_bounds.progress import progress
 from sgd_bounds.results.checkpoint import Checkpoint
 from sgd_bounds.results.experiment import Experiment
 from sgd_bounds.settings import FLAG, SettingError, count, setting
-from sgd_bounds.training.loop import Learner, restore, seconds_per_example, state
+from sgd_bounds.training.loop import Learner, seconds_per_example
 from sgd_bounds.training.recipe import Recipe, Sample
 
 NOISE_GRID = [0.0, *(2 ** (k / 2) for k in range(-18, -1))]  # s, from 0.002 to 0.5
@@ -62,18 +61,7 @@ class Pair(Recipe):
 def measure(run: Pair, device: torch.device, checkpoint: Checkpoint) -> pd.DataFrame:
     twins = [Learner(run, sample) for sample in run.samples("train", device, size=run.n, count=2)]
     (test,) = run.samples("test", device, size=run.test_size)
-    notes = checkpoint.resume() or {"epoch": 0, "rows": list(curves(twins[0], test, 0, run))}
-    restore(twins, checkpoint.weights)
-    rows = notes["rows"]
-    try:
-        for epoch in progress(range(notes["epoch"], run.epochs), "Epochs"):
-            for measured in _epoch(twins, test, epoch, run):
-                rows.append(measured)
-            checkpoint.save(state(twins), {"epoch": epoch + 1, "rows": rows})
-        rows += list(_final(twins, test, run))
-    except Diverged as error:
-        rows.append(row("diverged", error.step, 1))
-    return table(rows)
+    return resumable(twins, checkpoint, lambda epoch: _epoch(twins, test, epoch, run), _final(twins, test, run))
 
 
 def _norms(tensors: Sequence[Tensor]) -> Tensor:
@@ -85,6 +73,8 @@ def _norms(tensors: Sequence[Tensor]) -> Tensor:
 def _epoch(twins: list[Learner], test: Sample, epoch: int, run: Pair) -> Iterator[Row]:
     a, b = twins
     marks, step = set(run.marks()), epoch * run.steps_per_epoch
+    if step == 0:
+        yield from curves(a, test, step, run)
     norms, distances, losses = [], [], []  # they stay on the device until the next mark
     for batch_losses in zip(a.epoch(epoch), b.epoch(epoch), strict=True):
         step += 1
@@ -127,9 +117,7 @@ def _lemma_3(learner: Learner, test: Sample, step: int, run: Pair) -> Iterator[R
 
 def _final(twins: list[Learner], test: Sample, run: Pair) -> Iterator[Row]:
     step = run.steps
-    for (name, a), b in zip(twins[0].model.named_parameters(), twins[1].weights, strict=True):
-        yield row("layer_Q", step, (a - b).detach().double().square().sum() / 2, part=name)
-        yield row("layer_size", step, a.numel(), part=name)
+    yield from layer_spreads(twins)
     for twin, learner in enumerate(twins):
         for part, sample in [("train", learner.sample), ("test", test)]:
             losses, right = learner.evaluate(sample.inputs, sample.labels)
@@ -145,10 +133,8 @@ def _final(twins: list[Learner], test: Sample, run: Pair) -> Iterator[Row]:
             if part == "train":
                 trace = hessian_trace(learner.model, F.cross_entropy, subset)
                 yield row("hessian_trace", step, trace.value, twin=twin, part=part)
-            options: Any = {"sigmas": NOISE_GRID, "draws": run.draws, "seed": run.stream("flatness", twin)}
-            for quantity, values in perturbed_losses(learner.model, F.cross_entropy, subset, **options).items():
-                for s, value in zip(NOISE_GRID, values, strict=True):
-                    yield row(f"perturbed_{quantity}", step, value, twin=twin, part=part, s=s)
+            seed = run.stream("flatness", twin)
+            yield from perturbed(learner, subset, twin, part, sigmas=NOISE_GRID, draws=run.draws, seed=seed)
 
 
 def seconds(run: Pair, device: torch.device) -> float:

@@ -18,6 +18,7 @@ import torch
 from torch import nn
 
 from sgd_bounds.bounds.formulas import endpoint_information, error_bound, information_term
+from sgd_bounds.bounds.intervals import jackknife
 from sgd_bounds.measure.batches import Data
 from sgd_bounds.measure.checks import require_count
 from sgd_bounds.measure.loss import Loss
@@ -121,12 +122,6 @@ def _summary(tables: list[pd.DataFrame], dimension: int, n: int) -> pd.Series:
     )
 
 
-def _jackknife(tables: list[pd.DataFrame], dimension: int, n: int) -> pd.Series:
-    k = len(tables)
-    left_out = pd.DataFrame([_summary(tables[:i] + tables[i + 1 :] or tables, dimension, n) for i in range(k)])
-    return left_out.std() * (k - 1) / math.sqrt(k)  # NaN for one pair
-
-
 def endpoint_bound(
     make_model: Callable[[], nn.Module],
     fit: Fit,
@@ -178,7 +173,8 @@ def endpoint_bound(
     summary = _summary(tables, dimension, pool.n)
     if not math.isfinite(summary.bound):
         raise ValueError(f"The loss is not finite under noise of scale {sigma:.3g}.")
-    stderrs = _jackknife(tables, dimension, pool.n)[["gap", "bound", "error_bound", "Q"]].add_suffix("_stderr")
+    left_out = pd.DataFrame(_summary(tables[:i] + tables[i + 1 :] or tables, dimension, pool.n) for i in range(pairs))
+    stderrs = jackknife(left_out)[["gap", "bound", "error_bound", "Q"]].add_suffix("_stderr")
     levels = {"sigma": sigma, "error_sigma": math.nan if math.isnan(summary.error_bound) else error_sigma}
     numbers = {
         key: None if math.isnan(value) else float(value) for key, value in {**summary, **stderrs, **levels}.items()

@@ -19,6 +19,7 @@ from sgd_bounds.publish.theme import apply_theme
 from sgd_bounds.settings import SettingError, build
 
 P = TypeVar("P", bound=Parameters)
+CAPTION = "**Figure.**"  # the site numbers these
 
 
 class Chapter(Generic[P]):
@@ -71,7 +72,7 @@ class Chapter(Generic[P]):
         if self._folder:
             self._files |= {f"{name}.png": png, f"{name}.pdf": _render(figure, "pdf"), f"{name}.csv": _csv(table)}
         display(Image(png, alt=alt, width=round(105 * figure.get_figwidth())))
-        self.say(f"*Figure.* {caption}")
+        self.say(f"<small>{CAPTION} {caption}</small>")
 
     def table(self, table: pd.DataFrame, name: str, *, digits: int = 3) -> None:
         """Show a table, without its index, and keep it. Cells are plain text, in which $maths$ is not typeset."""
@@ -100,6 +101,16 @@ def number(x: float, digits: int = 3) -> str:
     """
     rounded = float(f"{x:.{digits}g}")
     return f"{rounded:,.0f}" if 10 ** (digits - 1) <= abs(rounded) < 1e9 else f"{x:.{digits}g}"
+
+
+def span(values: Any, digits: int = 2) -> str:
+    """The range of some numbers, for prose.
+
+    >>> span([3.14, 0.5, math.nan]), span([1.0, 1.01])
+    ('0.5 to 3.1', '1')
+    """
+    values = pd.Series(values)
+    return " to ".join(dict.fromkeys(number(x, digits) for x in (values.min(), values.max())))
 
 
 def _assigned(namespace: dict[str, Any]) -> list[str]:

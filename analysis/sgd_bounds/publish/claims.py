@@ -15,7 +15,7 @@ from sklearn.datasets import load_digits
 from sgd_bounds.experiments.catalogue import DESIGNS
 from sgd_bounds.experiments.shallow import ReLUSettings
 from sgd_bounds.experiments.shallow_limits import ACTIVATIONS, sparsity
-from sgd_bounds.publish import number, runs
+from sgd_bounds.publish import number, runs, span
 from sgd_bounds.publish.evidence import clipping, deep_networks, double_descent, perturbation
 from sgd_bounds.results.store import survey
 from sgd_bounds.results.sweep import SweepError
@@ -59,10 +59,6 @@ def _whether(holds: Any) -> np.ndarray:
 def _sign(rows: pd.DataFrame, of: float = 0) -> np.ndarray:
     """On which side of a value each interval lies, if on either."""
     return (rows.low > of).to_numpy(int) - (rows.high < of).to_numpy(int)
-
-
-def _span(values: Any) -> str:
-    return " to ".join(dict.fromkeys(number(x, 2) for x in (np.nanmin(values), np.nanmax(values))))
 
 
 _DERIVED = {
@@ -119,7 +115,7 @@ def _deep_networks(points: list[runs.Point]) -> Iterator[Trial]:
     wide = table.pivot(index=["dataset", "varied", "x"], columns="bound")
     for other, side, words in [("gap", 1, "the gap"), ("trivial", -1, "the test loss")]:
         above = (wide.low.eq2 > wide.high[other]).to_numpy(int) - (wide.high.eq2 < wide.low[other]).to_numpy(int)
-        yield Trial(side * above, f"Eq. 2 is {_span(wide.value.eq2 / wide.value[other])} times {words}.")
+        yield Trial(side * above, f"Eq. 2 is {span(wide.value.eq2 / wide.value[other])} times {words}.")
     trends = deep_networks.trends(deep_networks.figure_1(points))
     for varied in ("label_noise", "width"):
         tau = trends[trends.varied == varied].tau
@@ -127,16 +123,16 @@ def _deep_networks(points: list[runs.Point]) -> Iterator[Trial]:
         yield Trial(outcomes, f"Kendall's τ is {' and '.join(f'{x:.1f}' for x in tau)}.")
     remarks, close = deep_networks.remarks(points), deep_networks.CLOSE
     ratio = remarks.lemma3_over_eq1
-    yield Trial(_whether(ratio > 1), f"Lemma 3's first term is {_span(ratio)} times Eq. 1's.")
+    yield Trial(_whether(ratio > 1), f"Lemma 3's first term is {span(ratio)} times Eq. 1's.")
     share = remarks.sensitivity_share
     yield Trial(_whether(share > 0.5), f"Ψ is {share.min():.0%} to {share.max():.0%} of Lemma 3's sum.")
     low, high = remarks.population_over_square, remarks.population_over_V  # the talk's V lies between these two
     outcomes = ((high <= close) & (low >= 1 / close)).to_numpy(int) - ((low > close) | (high < 1 / close)).to_numpy(int)
-    yield Trial(outcomes, f"Late in training, Ṽ is {_span(low)} times an upper bound on V.")
+    yield Trial(outcomes, f"Late in training, Ṽ is {span(low)} times an upper bound on V.")
     ratio = pd.Series(
         [x.pairs.single_run_dispersion.sum() / x.pairs.per_step("V_sum").sum() for x in deep_networks.distinct(points)]
     )
-    yield Trial(_whether(ratio.between(1 / close, close)), f"One run gives {_span(ratio)} times the twins' sum of V.")
+    yield Trial(_whether(ratio.between(1 / close, close)), f"One run gives {span(ratio)} times the twins' sum of V.")
     chosen = deep_networks.at_eq2_noise(deep_networks.flatness(points))
     rise = chosen.rename(columns={"gamma_test_low": "low", "gamma_test_high": "high"})
     yield Trial(
@@ -148,7 +144,7 @@ def _double_descent(points: list[runs.Point]) -> Iterator[Trial]:
     phases = pd.DataFrame(double_descent.phases(point) for point in points)
     phases = phases[phases.label_noise > 0]
     for name, verb in [("first_descent", "falls"), ("rise", "rises"), ("second_descent", "falls")]:
-        yield Trial(_whether(phases[f"has_{name}"]), f"It {verb} by a factor of {_span(phases[name])}.")
+        yield Trial(_whether(phases[f"has_{name}"]), f"It {verb} by a factor of {span(phases[name])}.")
     ratio = phases.rise_begins / phases.fitting_begins
     words = (
         f"It begins at a median {number(ratio.median(), 2)} times the epoch at which wrong labels start being fitted"
@@ -159,15 +155,15 @@ def _double_descent(points: list[runs.Point]) -> Iterator[Trial]:
 
 def _clipping(points: list[runs.Point]) -> Iterator[Trial]:
     rows = clipping.differences(points).query("arm == 'plain'")
-    yield Trial(_sign(rows), f"It leads plain SGD by {_span(rows.value)} points.")
+    yield Trial(_sign(rows), f"It leads plain SGD by {span(rows.value)} points.")
 
 
 def _perturbation(points: list[runs.Point]) -> Iterator[Trial]:
     results = perturbation.runs(points)
     rows = perturbation.against(results, "accuracy").query("method in ('GMP³', 'GMP¹⁰')")
-    yield Trial(_sign(rows), f"It leads ERM by {_span(rows.value)} points.")
+    yield Trial(_sign(rows), f"It leads ERM by {span(rows.value)} points.")
     rows = perturbation.against(results, "accuracy", "GMP¹⁰").query("method == 'GMP³'")
-    yield Trial(_sign(rows, -COMPETITIVE), f"k = 3 leads k = 10 by {_span(rows.value)} points.")
+    yield Trial(_sign(rows, -COMPETITIVE), f"k = 3 leads k = 10 by {span(rows.value)} points.")
     rows = perturbation.orderings(results)
     yield Trial(_sign(rows), f"{(rows.verdict == 'undecided').sum()} of the orderings cannot be decided.")
 

@@ -17,10 +17,14 @@ from sgd_bounds.results.sweep import SweepError, gather
 
 NAMES = {"mnist": "MNIST", "cifar10": "CIFAR-10", "cifar100": "CIFAR-100", "svhn": "SVHN"}
 NETWORKS = {"mlp": "MLP", "alexnet": "AlexNet", "vgg16": "VGG16"}
+PUBLISHED_SCALE = (
+    "The published runs use the whole data sets, AlexNet of width 64 with dropout, momentum, and up to 500 and 200 "
+    "epochs."
+)
 
 
 def records(chapter: Chapter, design: Design, only: list[Any] | None = None) -> dict[Any, Record]:
-    """The design's runs, or `only` those, trained if need be with the chapter's `fresh`, `device` and `jobs`."""
+    """The design's runs, trained if need be with the chapter's `fresh`, `device` and `jobs`."""
     p = chapter.parameters
     options = {"command": design.command(), "fresh": p.fresh, "device": p.device, "jobs": p.jobs}
     statuses = gather(design.experiment, only or design.runs(), **options)
@@ -56,7 +60,7 @@ class Point:
 
 
 def points(design: Design, found: dict[Any, Record]) -> list[Point]:
-    """The design's points among these runs, less those at which a run diverged."""
+    """The design's points, less those at which a run diverged."""
     every = [Point(labels, runs[0], [found[x] for x in runs]) for labels, runs in design.points() if runs[0] in found]
     kept = [point for point in every if all(record.about["outcome"] == "finished" for record in point.records)]
     if not kept:

@@ -57,7 +57,7 @@ class Recipe:
             raise SettingError(f"batch_size must be from 1 to n, which is {self.n}; got {self.batch_size}.")
         if self.model in ("alexnet", "vgg16") and self.dataset == "mnist":
             raise SettingError(f"model {self.model} needs 32 × 32 images, which mnist does not have.")
-        if self.weights > MOST_WEIGHTS:
+        if self.width > 64 and self.weights > MOST_WEIGHTS:  # counting is slow, and no narrower network comes near
             raise SettingError(f"width {self.width} gives {self.weights:,} weights; the limit is {MOST_WEIGHTS:,}.")
 
     @property

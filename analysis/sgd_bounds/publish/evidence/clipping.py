@@ -2,7 +2,7 @@
 
 import pandas as pd
 
-from sgd_bounds.bounds.pairs import mean_interval
+from sgd_bounds.bounds.intervals import mean_interval
 from sgd_bounds.experiments.clipping import ARMS
 from sgd_bounds.publish.runs import Point
 

@@ -5,7 +5,8 @@ import pandas as pd
 from scipy.stats import kendalltau
 
 from sgd_bounds.bounds import formulas
-from sgd_bounds.bounds.pairs import Pairs, mean_interval
+from sgd_bounds.bounds.intervals import mean_interval
+from sgd_bounds.bounds.pairs import Pairs
 from sgd_bounds.publish.runs import Point
 
 CLOSE = 2  # two dispersions, or a Taylor term and the truth, are close when they are within this factor
@@ -56,8 +57,7 @@ def remarks(points: list[Point]) -> pd.DataFrame:
     """At each point, and at the s that its first pair finds best for Eq. 1: what separates Lemma 3 from Eq. 1."""
     rows = []
     for point in distinct(points):
-        pilot = point.pairs.subset(0).by_noise
-        s = (pilot.path_bound + pilot.flatness).idxmin()
+        s = point.pairs.chosen_noise("path_bound")
         steps = over_training(point.pairs, s)
         late = steps.tail(max(1, round(LAST * len(steps)))).mean()
         rows.append(

@@ -2,7 +2,7 @@
 
 import pandas as pd
 
-from sgd_bounds.bounds.pairs import mean_interval
+from sgd_bounds.bounds.intervals import mean_interval
 from sgd_bounds.experiments.perturbation import NOISE_GRID, ROWS
 from sgd_bounds.publish.runs import Point
 
@@ -43,6 +43,16 @@ def runs(points: list[Point]) -> pd.DataFrame:
     return pd.DataFrame(found)
 
 
+def tuning(points: list[Point]) -> pd.DataFrame:
+    """Each candidate's held-out accuracy in percent, and whether it is its method's best on that data set."""
+
+    def accuracy(point: Point) -> float:
+        return 100 * pd.concat(point.tables).query("quantity == 'accuracy' and part == 'held_out'").value.mean()
+
+    table = pd.DataFrame(point.labels | {"accuracy": accuracy(point)} for point in points)
+    return table.assign(best=table.index.isin(table.groupby(["dataset", "method"]).accuracy.idxmax()))
+
+
 def against(table: pd.DataFrame, column: str, baseline: str = "ERM") -> pd.DataFrame:
     """From `runs`: each method's mean and spread, and its paired difference from `baseline` with an interval."""
     found = []
@@ -57,6 +67,11 @@ def against(table: pd.DataFrame, column: str, baseline: str = "ERM") -> pd.DataF
             }
             found.append(labels | mean_interval(wide[method] - wide[baseline])._asdict())
     return pd.DataFrame(found, columns=["dataset", "method", column, "deviation", "value", "low", "high"])
+
+
+def overall(table: pd.DataFrame, column: str) -> pd.DataFrame:
+    """As `against`, with every data set and seed as one repetition. The interval also covers how data sets differ."""
+    return against(table.assign(seed=table.dataset + table.seed.astype(str), dataset="all"), column)
 
 
 def orderings(table: pd.DataFrame) -> pd.DataFrame:

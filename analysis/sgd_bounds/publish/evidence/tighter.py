@@ -8,7 +8,8 @@ import pandas as pd
 from scipy.stats import kendalltau
 
 from sgd_bounds.bounds import formulas
-from sgd_bounds.bounds.pairs import Pairs, mean_interval
+from sgd_bounds.bounds.intervals import mean_interval
+from sgd_bounds.bounds.pairs import Pairs
 from sgd_bounds.bounds.supersample import Outcomes
 from sgd_bounds.publish.evidence.deep_networks import distinct
 from sgd_bounds.publish.runs import Point
@@ -98,7 +99,7 @@ def predictors(points: list[Point], *indices: int, bounds: bool = True) -> pd.Da
         pilot, pairs, run = point.pairs.subset(0), point.pairs.subset(*indices), point.run
         row = {"gap": pairs.gap, "trivial": pairs.mean("loss", "test"), "eq2": pairs.eq2}
         for name in READ_TEST_DATA[1:] if bounds else []:
-            s = (pilot.by_noise[name] + pilot.by_noise.flatness).idxmin()
+            s = point.pairs.chosen_noise(name)
             row[name] = pairs.by_noise[name][s] + pairs.by_noise.flatness[s]
         errors = error_curves(pairs).loc[error_curves(pilot).error_bound.idxmin()]
         rows[run] = row | {

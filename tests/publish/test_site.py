@@ -1,14 +1,20 @@
 """The built book, served on loopback and read in headless Chromium. Run by `make site-test`."""
 
+import io
+import os
 import shutil
+import subprocess
+import sys
 import threading
 from functools import partial
 from http.server import SimpleHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
 from urllib.parse import unquote, urlsplit
 
+import numpy as np
 import pytest
 import yaml
+from PIL import Image
 from playwright.sync_api import expect, sync_playwright
 
 pytestmark = pytest.mark.site
@@ -19,6 +25,21 @@ UNTYPESET = """() => {
     const article = document.querySelector("article").cloneNode(true);
     article.querySelectorAll("pre, code, mjx-container, script, style, table.dataframe").forEach(x => x.remove());
     return article.textContent.match(/.{0,30}(\\$|\\\\[a-zA-Z(\\[]).{0,30}/g) ?? [];
+}"""
+
+FAINT = """() => {  // text whose contrast with what is behind it is under WCAG's least, 3 to 1
+    const parts = colour => colour.match(/[\\d.]+/g).map(Number);
+    const linear = x => (x /= 255) <= 0.04045 ? x / 12.92 : ((x + 0.055) / 1.055) ** 2.4;
+    const light = ([r, g, b]) => 0.05 + 0.2126 * linear(r) + 0.7152 * linear(g) + 0.0722 * linear(b);
+    const behind = x => {
+        const colour = parts(getComputedStyle(x).backgroundColor);
+        return (colour[3] ?? 1) > 0.5 || !x.parentElement ? colour : behind(x.parentElement);
+    };
+    const hasText = x => x.matches("mjx-container") || [...x.childNodes].some(y => y.nodeType == 3 && y.data.trim());
+    return [...document.querySelectorAll("article :not(mjx-container *, script, style)")].filter(hasText).filter(x => {
+        const ratio = light(parts(getComputedStyle(x).color)) / light(behind(x));
+        return Math.max(ratio, 1 / ratio) < 3;
+    }).map(x => x.outerHTML.slice(0, 80));
 }"""
 
 
@@ -70,6 +91,29 @@ def test_a_page_is_typeset_fits_a_phone_and_has_working_links(visit, address, na
             target = SITE / unquote(urlsplit(link).path[1:])
             assert target.exists(), link
             assert not (anchor := urlsplit(link).fragment) or f'id="{anchor}"' in target.read_text(), link
+
+
+@pytest.mark.parametrize("name", [PAGES[0], *(name for name in PAGES if name.startswith("notebooks"))])
+def test_a_chapter_is_legible_in_dark_mode_and_its_citations_are_in_the_references(visit, name):
+    page = visit(name)
+    expect(page.locator("html")).to_have_attribute("data-theme", "dark")
+    assert page.evaluate(FAINT) == []
+    for image in page.locator("article img").all():  # dark ink needs its own white paper, undimmed
+        pixels = np.array(Image.open(io.BytesIO(image.screenshot())).convert("L"))
+        assert (pixels > 250).mean() > 0.3 and (pixels < 128).any()
+    references = (ROOT / "book/references.md").read_text(encoding="utf-8")
+    for link in page.locator("article a.external").evaluate_all("all => all.map(x => x.href)"):
+        assert f"({link})" in references
+
+
+def test_with_an_address_a_chapter_opens_on_binder_and_colab(tmp_path):
+    (tmp_path / "_toc.yml").write_text("format: jb-book\nroot: notebooks/02_improved_bounds\n")
+    build = [Path(sys.executable).with_name("jupyter-book"), "build", ROOT, "--toc", tmp_path / "_toc.yml"]
+    environment = os.environ | {"SGD_BOUNDS_REPOSITORY": "https://github.com/owner/book"}
+    subprocess.run([*build, "--path-output", tmp_path], env=environment, check=True, capture_output=True)
+    html = unquote((tmp_path / "_build/html/notebooks/02_improved_bounds.html").read_text(encoding="utf-8"))
+    assert "https://mybinder.org/v2/gh/owner/book/main?urlpath=lab/tree/notebooks/02_improved_bounds.ipynb" in html
+    assert "https://colab.research.google.com/github/owner/book/blob/main/notebooks/02_improved_bounds.ipynb" in html
 
 
 def test_the_menu_opens_on_a_phone(visit):

@@ -1,6 +1,5 @@
 """The computed parts of the book's Markdown pages. A line `<!-- name -->` in a page is replaced by `PARTS[name]()`."""
 
-from collections import Counter
 from functools import cache
 from html import escape
 from itertools import groupby
@@ -9,6 +8,7 @@ from sgd_bounds.publish import notebooks
 from sgd_bounds.publish.claims import Claim, claims
 from sgd_bounds.publish.parameters import in_order
 
+VERDICTS = ("derived", "derived with a repair", "approximate", "supported", "inconclusive", "contradicted", "not run")
 _claims = cache(claims)
 
 
@@ -33,22 +33,12 @@ def claims_table() -> str:
 
 
 def verdicts() -> str:
-    """For the introduction: the count of each verdict, and by name the claims that do not simply hold."""
-    counts = Counter(claim.verdict for claim in _claims())
+    """For the introduction: the count of each verdict, which opens to name its claims."""
     lines = [f"Of the {len(_claims())} claims in the authors' talk:", ""]
-    for verdict in (
-        "derived",
-        "supported",
-        "derived with a repair",
-        "approximate",
-        "contradicted",
-        "inconclusive",
-        "not run",
-    ):
-        own = [_link(claim, f"“{claim.statement}”") for claim in _claims() if claim.verdict == verdict]
-        if verdict in ("derived", "supported"):
-            own = ["by checked steps." if verdict == "derived" else "by our experiments."]
-        lines += [f"- **{counts[verdict]}** {_badge(verdict)} {' '.join(own)}"] * bool(counts[verdict])
+    for verdict in VERDICTS:
+        if own := [f"- {_link(claim, claim.statement)}" for claim in _claims() if claim.verdict == verdict]:
+            summary = f'<details class="tally"><summary>{len(own)} {_badge(verdict)}</summary>'
+            lines += [summary, "", *own, "", "</details>", ""]
     return "\n".join(lines)
 
 

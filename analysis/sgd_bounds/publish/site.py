@@ -3,6 +3,7 @@
 import os
 import re
 import tempfile
+from itertools import count
 from pathlib import Path
 from typing import Any
 
@@ -14,6 +15,7 @@ from sphinx.errors import SphinxError
 from sgd_bounds.files import LIBRARY, STORED
 from sgd_bounds.progress import BUILDING
 from sgd_bounds.publish import notebooks
+from sgd_bounds.publish.chapter import CAPTION
 
 MARKER = re.compile(r"^<!-- (\w+) -->$", re.MULTILINE)
 
@@ -49,7 +51,8 @@ def _executed(path: Path, repository: str | None) -> str:
     if repository:
         line = f'On Colab, first run `%pip install "sgd-bounds @ git+{repository}"`.'
         notebook.cells.append(nbformat.v4.new_markdown_cell(line))
-    return nbformat.writes(notebook)
+    labels = (f"**Figure {int(path.stem[:2])}.{number}.**" for number in count(1))
+    return re.sub(re.escape(CAPTION), lambda _: next(labels), nbformat.writes(notebook))
 
 
 def link_repository(app: Sphinx, config: Config) -> None:

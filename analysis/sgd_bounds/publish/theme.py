@@ -23,8 +23,8 @@ COLOURS = {key: colour for name, (label, colour) in _SERIES.items() for key in (
 
 
 def apply_theme() -> None:
-    sizes = {"font.size": 10, "axes.labelsize": 10, "axes.titlesize": 10.5, "legend.fontsize": 9}
-    ticks = {"xtick.labelsize": 9, "ytick.labelsize": 9}
+    sizes = {"font.size": 10.5, "axes.labelsize": 11, "axes.titlesize": 11, "legend.fontsize": 10}
+    ticks = {"xtick.labelsize": 10, "ytick.labelsize": 10, "legend.columnspacing": 1.2}
     lines = {"axes.spines.top": False, "axes.spines.right": False, "grid.color": "0.9", "legend.frameon": False}
     sns.set_theme(style="whitegrid", palette=PALETTE, rc=sizes | ticks | lines | {"lines.markersize": 4.5})
 

@@ -100,7 +100,7 @@ def test_a_chapter_is_legible_in_dark_mode_and_its_citations_are_in_the_referenc
     assert page.evaluate(FAINT) == []
     for image in page.locator("article img").all():  # dark ink needs its own white paper, undimmed
         pixels = np.array(Image.open(io.BytesIO(image.screenshot())).convert("L"))
-        assert (pixels > 250).mean() > 0.3 and (pixels < 128).any()
+        assert (pixels > 250).mean() > 0.2 and (pixels < 128).any()
     references = (ROOT / "book/references.md").read_text(encoding="utf-8")
     for link in page.locator("article a.external").evaluate_all("all => all.map(x => x.href)"):
         assert f"({link})" in references

@@ -90,16 +90,21 @@ class Pairs:
         offsets = pd.concat([pd.Series({0: 0.0}), self.mean("gradient_offset", by="step").clip(lower=0)])
         return self.single_run_dispersion + self._over_steps(offsets)
 
+    @cached_property
+    def _sensitivities(self) -> tuple[np.ndarray, np.ndarray, list[np.ndarray]]:
+        """The measured noise levels, log Ψ at each for every measured step, and that step's weight at every step."""
+        grid = self.mean("sensitivity", by=["step", "s"]).unstack().clip(lower=1e-12).cummax(axis=1)
+        weights = [self._over_steps(pd.Series(row, grid.index)) for row in np.eye(len(grid))]
+        return grid.columns.to_numpy(), np.log(grid.to_numpy()), weights
+
     def sensitivity(self, s: float) -> np.ndarray:
         """Ψ at each step, under the noise gathered by then, interpolated on log scales between measured levels."""
-        grid = self.mean("sensitivity", by=["step", "s"]).unstack().clip(lower=1e-12).cummax(axis=1)
-        noise, levels = s * np.sqrt(np.arange(self.steps) / self.steps), grid.columns.to_numpy()
-        below = np.minimum(noise / levels[0], 1)  # under the first level, Ψ is taken as linear in the noise
-        total = np.zeros(self.steps)
-        for step, values in grid.iterrows():
-            weight = self._over_steps(pd.Series(grid.index == step, grid.index, dtype=float))
-            total += weight * np.exp(np.interp(np.log(noise.clip(levels[0])), np.log(levels), np.log(values)))
-        return total * below
+        noise, (levels, logs, weights) = s * np.sqrt(np.arange(self.steps) / self.steps), self._sensitivities
+        at, total = np.log(noise.clip(levels[0])), np.zeros(self.steps)
+        for values, weight in zip(logs, weights, strict=True):
+            near = weight > 0
+            total[near] += weight[near] * np.exp(np.interp(at[near], np.log(levels), values))
+        return total * np.minimum(noise / levels[0], 1)  # under the first level, Ψ is taken as linear in the noise
 
     @property
     def _eq2(self) -> dict[str, Any]:

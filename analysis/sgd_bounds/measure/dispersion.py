@@ -15,7 +15,8 @@ from sgd_bounds.measure.problem import BACKWARD, problem
 def gradient_dispersion(model: nn.Module, loss_fn: Loss, data: Data, *, batch_size: int = 1) -> Estimate:
     """The trace of the sample covariance of the examples' gradients, divided by `batch_size`. It is exact.
 
-    This estimates Lemma 3's Ṽ at the present weights. It is not Theorem 1's V, which also varies across runs.
+    It is the spread of batches about this data's own mean gradient. Lemma 3's Ṽ adds the squared distance from the
+    training to the population gradient, which is most of it once a network overfits. Theorem 1's V is across runs.
 
     >>> import torch
     >>> model = nn.Linear(1, 1, bias=False)

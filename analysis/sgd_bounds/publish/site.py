@@ -7,9 +7,11 @@ from itertools import count
 from pathlib import Path
 from typing import Any
 
+import joblib
 import nbformat
 from sphinx.application import Sphinx
 from sphinx.config import Config
+from sphinx.environment import BuildEnvironment
 from sphinx.errors import SphinxError
 
 from sgd_bounds.files import LIBRARY, STORED
@@ -18,17 +20,27 @@ from sgd_bounds.publish import notebooks
 from sgd_bounds.publish.chapter import CAPTION
 
 MARKER = re.compile(r"^<!-- (\w+) -->$", re.MULTILINE)
+AT_ONCE = 4  # the most chapters to run together, since each has its own PyTorch in memory
+_EXECUTED: dict[str, str] = {}
+
+
+def run_chapters(app: Sphinx, env: BuildEnvironment, docnames: list[str]) -> None:
+    """Before any page is read. joblib shares the cores out, so that the kernels' threads do not wait on each other."""
+    os.environ[BUILDING] = "1"
+    paths = {name: path for name in docnames if (path := Path(env.doc2path(name))).suffix == ".ipynb"}
+    repository = app.config.html_theme_options.get("repository_url")
+    parallel = joblib.Parallel(min(AT_ONCE, joblib.cpu_count()), batch_size=1)
+    texts = parallel(joblib.delayed(_executed)(path, repository) for path in paths.values())
+    _EXECUTED.update(zip(paths, texts, strict=True))
 
 
 def compute(app: Sphinx, docname: str, source: list[str]) -> None:
-    path = Path(app.env.doc2path(docname))
-    if path.suffix != ".ipynb" and not MARKER.search(source[0]):
+    if docname not in _EXECUTED and not MARKER.search(source[0]):
         return
     for file in [*LIBRARY.rglob("*.py"), *STORED.rglob("*.*")]:
         app.env.note_dependency(str(file))
-    os.environ[BUILDING] = "1"
-    if path.suffix == ".ipynb":
-        source[0] = _executed(path, app.config.html_theme_options.get("repository_url"))
+    if docname in _EXECUTED:
+        source[0] = _EXECUTED[docname]
     else:
         from sgd_bounds.publish.pages import PARTS
 
@@ -71,6 +83,7 @@ def drop_thebe(app: Sphinx, page: str, template: str, context: dict[str, Any], d
 
 def setup(app: Sphinx) -> dict[str, Any]:
     app.connect("config-inited", link_repository, priority=100)
+    app.connect("env-before-read-docs", run_chapters)
     app.connect("source-read", compute)
     app.connect("html-page-context", drop_thebe, priority=900)
     return {"parallel_read_safe": False}

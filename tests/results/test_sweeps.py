@@ -210,7 +210,7 @@ def test_a_book_build_names_the_command_instead_of_training(monkeypatch):
     monkeypatch.setenv(BUILDING, "1")
     plan = design("deep_networks", "laptop", ["epochs=7", "label_noises=[0, 0.3]"])
     with pytest.raises(
-        SweepError, match="run deep_networks --profile laptop --set label_noises=0.0,0.3 --set epochs=7"
+        SweepError, match="run deep_networks --profile laptop --set epochs=7 --set label_noises=0.0,0.3"
     ):
         gather(TWINS, plan.runs(), command=plan.command())
 

@@ -39,9 +39,9 @@ def race(
 def write(name: str, rows: list[dict[str, str]], *, device: torch.device = CPU, folder: Path | None = None) -> None:
     """Print rows as a Markdown table and save it, with the hardware named, as results/NAME.md."""
     lines = [list(rows[0]), ["---"] * len(rows[0]), *(list(row.values()) for row in rows)]
-    threads = ", one thread" if device.type == "cpu" else ""
+    threads = f" with {torch.backends.cpu.get_cpu_capability()}, one thread" if device.type == "cpu" else ""
     text = "".join(f"| {' | '.join(line)} |\n" for line in lines)
-    text += f"\nMeasured on {hardware(device)}{threads}, with torch {torch.__version__}.\n"
+    text += f"\nMeasured on {hardware(device)}{threads}, torch {torch.__version__}.\n"
     print(text)
     folder = folder or Path(__file__).parent / "results"
     folder.mkdir(parents=True, exist_ok=True)

@@ -11,7 +11,6 @@ import pytest
 import torch
 
 from sgd_bounds.experiments.catalogue import DESIGNS
-from sgd_bounds.experiments.perturbation import ROWS
 from sgd_bounds.experiments.twins import TWINS, Pair
 from sgd_bounds.results import experiment, store
 from sgd_bounds.results.store import survey
@@ -123,8 +122,7 @@ def test_other_data_never_gives_a_cached_number_but_reads_whole_stored_tables(tm
 
 @pytest.mark.parametrize("name", DESIGNS)
 def test_the_books_own_tables_are_current_without_data(name):
-    measured = {"datasets": "cifar10", "methods": set(ROWS) - {"gmp10"}} if name == "perturbation" else {}
-    plan = DESIGNS[name](**measured)
+    plan = DESIGNS[name]()
     assert {status.state for status in survey(plan.experiment, plan.runs()).values()} == {"stored"}
 
 

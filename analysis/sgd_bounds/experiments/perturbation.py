@@ -40,6 +40,12 @@ _OWN = {  # a method's settings stay out of the other rows, so that changing one
     "gmp3": ["rho", "sigma"],
     "gmp10": ["rho", "sigma"],
 }
+_STRENGTHS = ("dropout", "smoothing", "flood", "alpha", "epsilon", "amp_radius", "sigma")
+_TUNED = {  # the best candidates of the experiment `tuning` at laptop scale, as Chapter 10 checks
+    "svhn": (0.01, 0.4, 0.02, 1.0, 4 / 255, 0.005, 0.03),
+    "cifar10": (0.01, 0.2, 0.2, 0.3, 1 / 255, 0.005, 0.003),
+    "cifar100": (0.01, 0.4, 0.02, 0.1, 1 / 255, 0.005, 0.01),
+}
 
 
 @attrs.frozen(kw_only=True)
@@ -86,12 +92,13 @@ def seconds(run: Cell, device: torch.device) -> float:
     return training + measuring * seconds_per_example(plain, device, RegularizedLearner)
 
 
-def _profile(sizes: tuple[int, int, int], **scale: Any) -> Profile:
+def _profile(sizes: tuple[int, int, int], tuned: bool = False, **scale: Any) -> Profile:
     recipe = {"model": "vgg16", "lr": 0.1, "batch_size": 50, "momentum": 0.9, "weight_decay": 1e-4, "max_norm": 50}
     recipe |= {"schedule": "steps", "dropout": 0.1}
     augmentation = {"svhn": (2, False), "cifar10": (4, True), "cifar100": (4, True)}
+    strengths = {dataset: dict(zip(_STRENGTHS, x, strict=True)) for dataset, x in _TUNED.items() if tuned}
     return {
-        dataset: recipe | {"n": n, "crop": crop, "flip": flip} | scale
+        dataset: recipe | {"n": n, "crop": crop, "flip": flip} | scale | strengths.get(dataset, {})
         for n, (dataset, (crop, flip)) in zip(sizes, augmentation.items(), strict=True)
     }
 
@@ -106,7 +113,9 @@ class Perturbation(NetworkDesign):
         ),
         # At the published rate, or with augmentation, so short a run never fits its training set, and a regularizer has
         # nothing to prevent. The rate is the one of 0.1 and 0.02 that gave ERM the lower training loss on CIFAR-10.
-        "laptop": _profile((5000, 5000, 5000), width=8, head=512, epochs=20, seeds=3, lr=0.02, crop=0, flip=False),
+        "laptop": _profile(
+            (5000, 5000, 5000), tuned=True, width=8, head=512, epochs=20, seeds=3, lr=0.02, crop=0, flip=False
+        ),
         "paper": _profile((73_257, 50_000, 50_000), width=64, head=4096, epochs=200, seeds=10, test_size=26_032),
     }
 

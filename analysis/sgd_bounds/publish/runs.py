@@ -23,11 +23,11 @@ PUBLISHED_SCALE = (
 )
 
 
-def records(chapter: Chapter, design: Design, only: list[Any] | None = None) -> dict[Any, Record]:
+def records(chapter: Chapter, design: Design) -> dict[Any, Record]:
     """The design's runs, trained if need be with the chapter's `fresh`, `device` and `jobs`."""
     p = chapter.parameters
     options = {"command": design.command(), "fresh": p.fresh, "device": p.device, "jobs": p.jobs}
-    statuses = gather(design.experiment, only or design.runs(), **options)
+    statuses = gather(design.experiment, design.runs(), **options)
     found = {run: status.record for run, status in statuses.items() if status.record}
     origins = Counter(f"{x.state} runs on {found[run].about['data']}, {x.why}" for run, x in statuses.items())
     seconds = sum(record.about["cpu_seconds"] for record in found.values())
@@ -61,7 +61,7 @@ class Point:
 
 def points(design: Design, found: dict[Any, Record]) -> list[Point]:
     """The design's points, less those at which a run diverged."""
-    every = [Point(labels, runs[0], [found[x] for x in runs]) for labels, runs in design.points() if runs[0] in found]
+    every = [Point(labels, runs[0], [found[x] for x in runs]) for labels, runs in design.points()]
     kept = [point for point in every if all(record.about["outcome"] == "finished" for record in point.records)]
     if not kept:
         raise SweepError("At every point a run diverged, so there is nothing to show. Lower lr.")
